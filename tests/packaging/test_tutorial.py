@@ -45,8 +45,9 @@ def test_its_commands_protect_the_model(run, tmp_path):
     shown = run(as_script(block for block in BLOCKS if block[0] == "sh" or block is first), tmp_path)
     assert len(json.loads((tmp_path / "scan/results.json").read_text())["passages"]) == 3
     assert f"POLICY={json.loads((tmp_path / 'audit/results.json').read_text())['recommended']}\n" in PAGE
-    assert (tmp_path / "adapted/model.safetensors").exists()
+    assert (tmp_path / "trial/model.safetensors").exists()
     assert "Held-out bits per byte" in shown
+    assert '"power":0.8' in shown
 
 
 def test_its_python_runs_alone_in_an_empty_folder(run, tmp_path):

@@ -1,8 +1,11 @@
 """Small inputs, and ways to run code in a process that can be killed."""
 
 import multiprocessing
+import os
+import signal
 import sqlite3
 from contextlib import closing
+from itertools import count
 
 import torch
 
@@ -53,6 +56,21 @@ def fork(function, *arguments):
     process = multiprocessing.get_context("fork").Process(target=run, daemon=True)
     process.start()
     return process
+
+
+def dying(fatal, *functions):
+    """The functions, changed so that call number `fatal` to any of them kills the process."""
+    calls = count()
+
+    def changed(function):
+        def call(*arguments, **options):
+            if next(calls) == fatal:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments, **options)
+
+        return call
+
+    return map(changed, functions)
 
 
 def exit_code(process):

@@ -21,7 +21,7 @@ from purify_lm.private.members import MembersStepper
 from purify_lm.private.partition import half_of
 from tests.checks import assert_close
 from tests.lm import tiny
-from tests.private.samples import QUICK, RECORDS, ROOMY, exit_code, fork, save_model, train_quickly
+from tests.private.samples import QUICK, RECORDS, ROOMY, dying, exit_code, fork, save_model, train_quickly
 
 
 def with_the_key_of(other, folder):
@@ -78,17 +78,7 @@ def test_training_again_does_not_replace_what_was_deleted(folder, public, lost):
 
 def test_training_resumes_after_a_kill_at_each_write(trained, public, tmp_path):
     def train_until_write(folder, fatal):
-        writes = count()
-
-        def dying(function):
-            def call(*arguments, **options):
-                if next(writes) == fatal:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return function(*arguments, **options)
-
-            return call
-
-        Path.replace, shutil.rmtree = dying(Path.replace), dying(shutil.rmtree)  # Either side of each rename.
+        Path.replace, shutil.rmtree = dying(fatal, Path.replace, shutil.rmtree)  # Either side of each rename.
         train_quickly(folder, public)
 
     for fatal in count():

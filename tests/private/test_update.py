@@ -1,4 +1,3 @@
-import os
 import shutil
 import signal
 from itertools import count
@@ -14,7 +13,7 @@ from purify_lm.private.members import MembersStepper
 from purify_lm.private.partition import half_of
 from purify_lm.private.sqlite import SqliteStore
 from tests.lm import tiny
-from tests.private.samples import RECORDS, ROOMY, exit_code, fork, save_model, train_quickly
+from tests.private.samples import RECORDS, ROOMY, dying, exit_code, fork, save_model, train_quickly
 from tests.private.test_stored import STORED
 
 CHANGED = [("user 0", "something else"), *RECORDS[2:], ("newcomer", "hello")]
@@ -79,18 +78,8 @@ def test_a_stream_under_way_goes_on_with_the_new_members(folder, monkeypatch):
 
 def test_a_kill_leaves_the_old_ensemble_or_the_new(folder, public, tmp_path):
     def update_until(copy, fatal):
-        writes = count()
-
-        def dying(function):
-            def call(*arguments, **options):
-                if next(writes) == fatal:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return function(*arguments, **options)
-
-            return call
-
-        Path.replace, shutil.rmtree, SqliteStore.change = map(
-            dying, (Path.replace, shutil.rmtree, SqliteStore.change)
+        Path.replace, shutil.rmtree, SqliteStore.change = dying(
+            fatal, Path.replace, shutil.rmtree, SqliteStore.change
         )
         update(copy, RECORDS[1:])
 

@@ -40,7 +40,7 @@ class Cap(Policy):
         rate: what each token adds to it.
         share: the part of the trusted model's surprise at each token that is free.
         alpha: the untrusted model's weight in the target, as in `Mix`. The bound does not depend on it.
-        initial: the first balance, by default `burst`. At 0, asking for a text in pieces gains nothing.
+        initial: the first balance, by default `burst`. At 0, a fresh response brings no fresh burst.
     """
 
     burst: float
