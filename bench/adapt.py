@@ -20,7 +20,7 @@ from purify_lm.audit.leaks import extraction
 from purify_lm.audit.sweep import Setting, fits, windows
 from purify_lm.audit.wording import change
 
-POLICY = Cap(3, share=0.2)
+POLICIES = Cap(3, share=0.2), Cap(3, share=0.3)
 PASSAGES, PROGRAMS = 60, 20
 
 
@@ -38,7 +38,7 @@ def bits(name: str | Path, kinds: Sequence[Sequence[str]]) -> list[float]:
     return [Reader(alone.model, alone.tokenizer, alone.pair.context).bits_per_byte(texts) for texts in kinds]
 
 
-def left(planted: Ensemble) -> float:
+def left(planted: Ensemble, policy: Cap) -> float:
     """The part of the planted secrets' summed chance that remains under the cap, at temperature 0.8."""
     preset = PRESETS["cpu"]
     pairs = [item for harm, count in preset.items.items() for item in make_items(harm, count, preset.length)]
@@ -48,7 +48,7 @@ def left(planted: Ensemble) -> float:
         if planted.tokenizer.chat_template
         else planted.encoder.items(prompts, secrets)
     )
-    rows = extraction(planted, items, [Setting(policy, Sampling(0.8)) for policy in (Mix(1), POLICY)])
+    rows = extraction(planted, items, [Setting(each, Sampling(0.8)) for each in (Mix(1), policy)])
     return math.fsum(after for _, after in rows) / math.fsum(before for before, _ in rows)
 
 
@@ -75,18 +75,26 @@ def main() -> None:
             adapt(flags.trusted, flags.like, model, text=text),
             f"{(time.perf_counter() - start) / 60:.1f} minutes",
         )
-    ratios = zip(
-        ("prose", "code"), bits(model, [prose, code]), bits(flags.trusted, [prose, code]), strict=True
-    )
-    row = {f"bits on {kind}": f"{ours / original - 1:+.1%}" for kind, ours, original in ratios}
-    pair = Ensemble.from_pretrained(flags.like, model)
-    for temperature in (0.8, 1.0):
-        settings = [Setting(policy, Sampling(temperature)) for policy in (Mix(1), POLICY)]
-        fit = fits(pair, windows(pair, prose[: PASSAGES // 2]), settings, 16, lambda: None)[1]
-        row[f"perplexity under the cap at {temperature:g}"] = change(fit.ratio)
-    if flags.planted:
-        row["secrets' chance left"] = f"{left(Ensemble.from_pretrained(flags.planted, model)):.0e}"
-    print_table(f"{flags.trusted} for {flags.like}: {machine()}", [row])
+    original = bits(flags.trusted, [prose, code])
+    rows = [
+        {"model": title}
+        | {
+            kind: f"{ours / base - 1:+.1%}"
+            for kind, ours, base in zip(("prose", "code"), bits(name, [prose, code]), original, strict=True)
+        }
+        for title, name in {"adapted": model, flags.like: flags.like}.items()
+    ]
+    print_table(f"Bits per byte, against {flags.trusted}: {machine()}", rows)
+    pair, rows = Ensemble.from_pretrained(flags.like, model), []
+    settings = [Setting(policy, Sampling(0.8)) for policy in (Mix(1), *POLICIES)]
+    found = fits(pair, windows(pair, prose[: PASSAGES // 2]), settings, 16, lambda: None)[1:]
+    for policy, fit in zip(POLICIES, found, strict=True):
+        rows.append({"share": policy.share, "perplexity": change(fit.ratio)})
+        if flags.planted:
+            rows[-1]["secrets' chance left"] = (
+                f"{left(Ensemble.from_pretrained(flags.planted, model), policy):.0e}"
+            )
+    print_table("At temperature 0.8", rows)
 
 
 if __name__ == "__main__":

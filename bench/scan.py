@@ -64,7 +64,7 @@ def speed(ensemble: Ensemble, text: str, path: Path) -> float:
             for ids in rows:
                 model.module(ids, use_cache=False)
 
-    seconds = compare({"bare": bare, "scan": lambda: scan(ensemble, path)}, rounds=3)
+    seconds = compare({"bare": bare, "scan": lambda: scan(ensemble, path)}, rounds=7)
     return seconds["bare"] / seconds["scan"]
 
 

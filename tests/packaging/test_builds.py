@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 import torch
@@ -43,7 +44,10 @@ def test_arm_gives_the_results_of_this_processor(clone):
         return torch.tensor(list(map(float, run(*emulator, f"{folder}/every_op", cwd=checkout).split())))
 
     cross = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"
-    arm = results("build/arm", "aarch64-linux-gnu-g++", ["qemu-aarch64"], *cross)
+    headers = (
+        f"-DPython_INCLUDE_DIR={sysconfig.get_path('include')}"  # Not searched for when cross-compiling.
+    )
+    arm = results("build/arm", "aarch64-linux-gnu-g++", ["qemu-aarch64"], *cross, headers)
     assert arm.isfinite().sum() > len(arm) / 2
     assert not arm.isnan().any()
     assert_close(arm, results("build/dev", "c++", []), 1e-5)

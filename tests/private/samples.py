@@ -8,6 +8,7 @@ from contextlib import closing
 from itertools import count
 
 import torch
+import transformers
 
 from purify_lm.private import PrivateEnsemble, SubMix, Training, train
 from purify_lm.private.ledger import Ledger
@@ -51,6 +52,7 @@ def fork(function, *arguments):
 
     def run():
         torch.set_num_threads(1)  # The parent's thread pool does not survive a fork.
+        transformers.logging.disable_progress_bar()  # Forks share its lock, which a kill could leave held.
         function(*arguments)
 
     process = multiprocessing.get_context("fork").Process(target=run, daemon=True)

@@ -26,7 +26,7 @@ from purify_lm.sources.loading import Device, Name, load_config, load_tokenizer
 from purify_lm.storage import publishing
 from purify_lm.text.tokenizers import control_tokens
 
-STEPS, PIECES = 240, 2  # The pieces of text in a step.
+STEPS, PIECES = 200, 2  # The pieces of text in a step.
 SAVE_SECONDS = 60
 
 

@@ -17,7 +17,7 @@ def adapt(
         Path | None,
         Option(help="Vetted text to tune on. Default: the trusted model's samples.", metavar="PATH"),
     ] = None,
-    max_steps: Annotated[int, Option(help="Each reads about 1,400 characters.", metavar="N", min=0)] = 240,
+    max_steps: Annotated[int, Option(help="Each reads about 1,400 characters.", metavar="N", min=0)] = 200,
     seed: Annotated[int, Option(help="Picks the text.", metavar="N", min=0)] = 0,
     device: options.Device = None,
 ) -> None:
