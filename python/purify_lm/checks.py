@@ -44,4 +44,17 @@ def check_items(name: str, items: object, expected: str) -> Iterable[Any]:
 
 def check_strings(name: str, texts: str | Iterable[str]) -> Iterable[str]:
     """One string is a list of one."""
-    return [texts] if isinstance(texts, str) else check_items(name, texts, "text or a list of texts")
+    items = [texts] if isinstance(texts, str) else check_items(name, texts, "text or a list of texts")
+    return (
+        check_unicode(f"item {number} of {name}", each) if isinstance(each, str) else each
+        for number, each in enumerate(items, 1)
+    )
+
+
+def check_unicode(name: str, text: str) -> str:
+    """JSON and Python allow half a character, on which a tokenizer fails."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} is not valid Unicode at character {error.start + 1}") from None
+    return text

@@ -156,6 +156,12 @@ def test_score_matches_the_reference_and_charges_nothing(tmp_path):
     assert private.ledger.balance() == before
 
 
+def test_score_refuses_half_a_character(tmp_path):
+    private = whole_models(tmp_path, SubMix(10), tiny.letters(), ends=True)
+    with pytest.raises(ValueError, match="item 2 of texts is not valid Unicode at character 3"):
+        private.score(["abc", "ab\ud800"])
+
+
 @pytest.mark.parametrize(
     ("budgets", "costs", "tokens"),
     [([1, 1], [0.25, 0.1], 3), ([8], [1], 7), ([1], [0], None), ([0], [0], 0), ([1, 1], [0.1, math.nan], 0)],

@@ -25,9 +25,11 @@ def resolve_device(device: Device | None) -> torch.device:
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=device).device
+        probe = torch.zeros(1, device=device)
+        probe.item()  # The meta device makes tensors, and holds no values.
     except (RuntimeError, AssertionError, ImportError) as error:  # Which one depends on torch's build.
         raise InputError(f"cannot use device {str(device)!r}: {_first_line(error)}") from error
+    return probe.device
 
 
 def resolve_dtype(dtype: DType | None, device: torch.device) -> DType:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
 
-from purify_lm.checks import check_items
+from purify_lm.checks import check_items, check_unicode
 from purify_lm.errors import InputError
 from purify_lm.text.conversations import (
     NEXT_TURN,
@@ -161,7 +161,4 @@ def _plain(value: Any) -> Any:
 def _check_text(name: str, text: str) -> None:
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{name} is not valid Unicode at character {error.start + 1}") from None
+    check_unicode(name, text)
