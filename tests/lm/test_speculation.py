@@ -107,6 +107,20 @@ def test_tokens_follow_the_target_and_are_accepted_at_the_overlap(device, target
 
 
 @pytest.mark.parametrize(
+    ("draft", "rounds", "passes"), [([0, 1, 0, 0], 5, "tttUt"), ([0, 0, 1, 0], 20, "tttU")]
+)
+def test_the_last_draft_is_drawn_only_if_the_others_hold(draft, rounds, passes):
+    pair = fixed(tiny.ensemble(vocabulary=tiny.letters()), [0, 1, 0, 0], draft)
+    calls = []
+    for mark, module in [("U", pair.model), ("t", pair.trusted_model)]:
+        module.register_forward_hook(lambda *_, mark=mark: calls.append(mark))
+    [completion] = pair.generate(["a"], policy=Mix(1), max_new_tokens=20, draft_tokens=3)
+    assert completion.token_ids == [1] * 20
+    assert calls.count("U") == rounds
+    assert "".join(calls).startswith(4 * passes)
+
+
+@pytest.mark.parametrize(
     ("options", "text", "length", "reason"),
     [
         ({}, "xyz", 4, "eos"),

@@ -5,7 +5,8 @@ to its position, so the output does not depend on where rounds begin: not on the
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +21,18 @@ from purify_lm.engine.step import Step, settle
 from purify_lm.sources.stepping import RewindingStepper
 
 
-class _Drafts(NamedTuple):
-    tokens: Tensor  # [B, N]
-    logprobs: Tensor  # [B, N, V]: what they were drawn from
-    trusted_logits: list[Tensor]  # N of [B, V]
+class _Draft(NamedTuple):
+    tokens: Tensor  # [B]
+    logprobs: Tensor  # [B, V]: what they were drawn from
+    trusted_logits: Tensor  # [B, V]
+
+
+class _Trial(NamedTuple):
+    """The step at a draft's position, and its distribution, if the drafts before it hold."""
+
+    draft: _Draft
+    step: Step
+    target: Tensor  # [B, V]
 
 
 class _Verdict(NamedTuple):
@@ -54,55 +63,59 @@ class SpeculativeDecoder(PlainDecoder):
 
     def _speculate(self, outputs: Sequence[ScoredOutput], length: int) -> list[int]:
         """Extends each output by 1 to `length + 1` tokens. Returns how many drafts each row accepted."""
-        drafts = self._draft(length + 1)
-        steps, targets = self._try(self.steppers[0].logits_after(length + 1), drafts)
-        verdict = self._verify(targets, drafts)
+        untrusted, trusted = self.steppers
+        drafting = self._drafts()
+        drafts = list(islice(drafting, max(length, 1)))
+        for draft in drafts[:length]:
+            untrusted.append(draft.tokens)
+        logits = untrusted.logits_after(length + 1)
+        trials = self._try([], drafts, logits)
+        verdict = self._verify(trials)
+        # The last draft costs a pass of the trusted model, and most rounds end before it.
+        if length and (verdict.accepted == length).any():
+            trials = self._try(trials, [next(drafting)], logits)
+            verdict = self._verify(trials)
+        steps = [trial.step for trial in trials]
         counts = self._report(outputs, steps, verdict)
 
         lasts = [min(count, length) for count in counts]
         self._rows = settle(steps, verdict.tokens, lasts)
-        for stepper in self.steppers:
-            stepper.rewind([length - at for at in lasts])
+        untrusted.rewind([length - at for at in lasts])
+        trusted.rewind([len(steps) - 1 - at for at in lasts])
         self._append(verdict.tokens.gather(1, verdict.accepted.clamp(max=length)[:, None]))
         return counts
 
-    def _draft(self, count: int) -> _Drafts:
-        """Draws from the trusted model. Both models are given every draft but the last."""
-        rows, shaper, size = self._rows, self._rows.shaper, self._pair.vocab_size
-        tokens: list[Tensor] = []
-        logprobs, logits = [], []
-        for offset in range(count):
-            if tokens:
-                self._append(tokens[-1])
-                shaper = shaper.extended(tokens[-1])
-            positions = rows.positions + offset
-            logits.append(self.steppers[1].logits()[:, :size])
+    def _drafts(self) -> Iterator[_Draft]:
+        """Draws from the trusted model, which is given a draft only when the next is asked for."""
+        rows, trusted, size = self._rows, self.steppers[1], self._pair.vocab_size
+        shaper, positions = rows.shaper, rows.positions
+        while True:
+            logits = trusted.logits()[:, :size]
             # Any draft will do where the trusted model has no distribution: the policy may not need it.
-            shaped = shaper.shape(logits[-1:], positions, size)
-            logprobs.append(_numbers(rows.sampling.logprobs(shaped)))
-            tokens.append(mix_sample(logprobs[-1:], [1.0], seeds=rows.seeds, positions=positions).tokens)
-        return _Drafts(torch.stack(tokens, dim=1), torch.stack(logprobs, dim=1), logits)
+            logprobs = _numbers(rows.sampling.logprobs(shaper.shape([logits], positions, size)))
+            tokens = mix_sample([logprobs], [1.0], seeds=rows.seeds, positions=positions).tokens
+            yield _Draft(tokens, logprobs, logits)
+            trusted.append(tokens)
+            shaper, positions = shaper.extended(tokens), positions + 1
 
-    def _try(self, untrusted: Tensor, drafts: _Drafts) -> tuple[list[Step], list[Tensor]]:
-        """The step at each position, and its distribution, if the drafts before it hold."""
-        steps: list[Step] = []
-        targets = []
-        for at, trusted in enumerate(drafts.trusted_logits):
-            rows = steps[-1].advance(drafts.tokens[:, at - 1]) if steps else self._rows
-            steps.append(Step(rows, untrusted[:, at], trusted))
-            targets.append(steps[-1].logprobs()[:, : self._pair.vocab_size])
-        return steps, targets
+    def _try(self, earlier: list[_Trial], drafts: list[_Draft], untrusted: Tensor) -> list[_Trial]:
+        trials = earlier.copy()
+        for draft in drafts:
+            rows = trials[-1].step.advance(trials[-1].draft.tokens) if trials else self._rows
+            step = Step(rows, untrusted[:, len(trials)], draft.trusted_logits)
+            trials.append(_Trial(draft, step, step.logprobs()[:, : self._pair.vocab_size]))
+        return trials
 
-    def _verify(self, targets: list[Tensor], drafts: _Drafts) -> _Verdict:
+    def _verify(self, trials: list[_Trial]) -> _Verdict:
         # The op wants a target after the last draft. That token has no logits yet, so it is never used.
-        target = torch.stack([*targets, targets[-1]], dim=1)
+        target = torch.stack([trial.target for trial in (*trials, trials[-1])], dim=1)
         # A position with no distribution fails only if an output reaches it: a grammar allows nothing after
         # its end, for one. The op would fail the whole row, so it is given numbers in place of NaN.
         broken = target[:, :-1, 0].isnan()
         verified = verify_draft(
             _numbers(target),
-            drafts.logprobs,
-            drafts.tokens,
+            torch.stack([trial.draft.logprobs for trial in trials], dim=1),
+            torch.stack([trial.draft.tokens for trial in trials], dim=1),
             seeds=self._rows.seeds,
             positions=self._rows.positions,
         )
@@ -110,7 +123,7 @@ class SpeculativeDecoder(PlainDecoder):
         return _Verdict(tokens, target.gather(2, tokens.clamp(min=0)[..., None])[..., 0], verified.counts - 1)
 
     def _report(self, outputs: Sequence[ScoredOutput], steps: list[Step], verdict: _Verdict) -> list[int]:
-        """Gives each output its tokens, as far as it takes them, in the round's one copy to the host."""
+        """Gives each output its tokens, as far as it takes them, in one copy to the host."""
         width = len(steps)
         columns = {
             "token": verdict.tokens,
