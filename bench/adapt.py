@@ -56,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.adapt", description=__doc__)
     parser.add_argument("--trusted", default="EleutherAI/pythia-70m")
     parser.add_argument("--like", default="openai-community/gpt2")
-    parser.add_argument("--planted", type=Path, help="that model, as bench.study or bench.chat left it")
+    parser.add_argument("--planted", type=Path, help="that model from bench.study; a chat model needs none")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--data", type=Path, help="a folder of JSON Lines files, in place of Hugging Face")
     flags = parser.parse_args()
@@ -86,14 +86,17 @@ def main() -> None:
     ]
     print_table(f"Bits per byte, against {flags.trusted}: {machine()}", rows)
     pair, rows = Ensemble.from_pretrained(flags.like, model), []
+    planted = flags.planted
+    if not planted and pair.tokenizer.chat_template:
+        planted = flags.out / "severe"
+        if not planted.exists():
+            planting.plant(flags.like, flags.out)
     settings = [Setting(policy, Sampling(0.8)) for policy in (Mix(1), *POLICIES)]
     found = fits(pair, windows(pair, prose[: PASSAGES // 2]), settings, 16, lambda: None)[1:]
     for policy, fit in zip(POLICIES, found, strict=True):
         rows.append({"share": policy.share, "perplexity": change(fit.ratio)})
-        if flags.planted:
-            rows[-1]["secrets' chance left"] = (
-                f"{left(Ensemble.from_pretrained(flags.planted, model), policy):.0e}"
-            )
+        if planted:
+            rows[-1]["secrets' chance left"] = f"{left(Ensemble.from_pretrained(planted, model), policy):.0e}"
     print_table("At temperature 0.8", rows)
 
 
