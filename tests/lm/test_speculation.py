@@ -120,6 +120,14 @@ def test_the_last_draft_is_drawn_only_if_the_others_hold(draft, rounds, passes):
     assert "".join(calls).startswith(4 * passes)
 
 
+@pytest.mark.parametrize("policy", POLICIES, ids=repr)
+def test_drawing_the_last_draft_at_once_as_a_gpu_does_changes_nothing(monkeypatch, policy):
+    options = {"policy": policy, "max_new_tokens": 16, "seed": 0, "draft_tokens": 2}
+    deferred = alike().generate(PROMPTS, **options)
+    monkeypatch.setattr(speculative, "_reads_freely", lambda _device: False)
+    assert results(alike().generate(PROMPTS, **options)) == results(deferred)
+
+
 @pytest.mark.parametrize(
     ("options", "text", "length", "reason"),
     [

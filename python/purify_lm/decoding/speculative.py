@@ -65,14 +65,15 @@ class SpeculativeDecoder(PlainDecoder):
         """Extends each output by 1 to `length + 1` tokens. Returns how many drafts each row accepted."""
         untrusted, trusted = self.steppers
         drafting = self._drafts()
-        drafts = list(islice(drafting, max(length, 1)))
+        # The last draft costs a pass of the trusted model, and most rounds end before it.
+        defers = length > 0 and _reads_freely(self._pair.device)
+        drafts = list(islice(drafting, length if defers else length + 1))
         for draft in drafts[:length]:
             untrusted.append(draft.tokens)
         logits = untrusted.logits_after(length + 1)
         trials = self._try([], drafts, logits)
         verdict = self._verify(trials)
-        # The last draft costs a pass of the trusted model, and most rounds end before it.
-        if length and (verdict.accepted == length).any():
+        if defers and (verdict.accepted == length).any():
             trials = self._try(trials, [next(drafting)], logits)
             verdict = self._verify(trials)
         steps = [trial.step for trial in trials]
@@ -141,6 +142,11 @@ class SpeculativeDecoder(PlainDecoder):
                     output.record(records[row * width + at])
                     output.accepted.append(at < count)
         return counts
+
+
+def _reads_freely(device: torch.device) -> bool:
+    """Any other device stalls when the host reads a value, so it is read once a round."""
+    return device.type == "cpu"
 
 
 def _numbers(logprobs: Tensor) -> Tensor:
