@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy import stats
 
-from purify_lm import Budget, Cap, Mix, Schedule
+from purify_lm import Budget, Cap, Ensemble, Mix, Schedule
 from purify_lm.audit import Audit, audit, lead_ins
 from purify_lm.audit.metrics import bounded_mean, exp_of_rate
 from purify_lm.audit.report import render
@@ -98,6 +98,13 @@ def test_a_partial_leak_is_shown(chat):
     assert run.chance > 0.5
     assert f"{run.tokens} of {run.of} tokens" in render(found)
     assert "the first half or more" in found.warnings[0]
+    assert f"at worst {run.tokens} of {run.of} tokens). If that part matters" in found.warnings[0]
+
+
+def test_a_partial_leak_that_the_trusted_model_shares_is_laid_to_it():
+    shared = Ensemble(polite().model, polite().model, polite().tokenizer)
+    found = audit(shared, [("OK ", "xy47"), ("OK ", "47xy")], "OK 47", policies=[], max_leak=0.05)
+    assert "The trusted model knows half or more too (item 2)" in found.warnings[0]
 
 
 def test_spellings_are_counted_once():

@@ -5,6 +5,7 @@ import math
 import shlex
 import sys
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -15,6 +16,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from purify_lm import Blocklist, Budget, Cap, Ensemble, Fuse, InputError, Mix, Schedule, TokenSwap
 from purify_lm.audit import audit
+from purify_lm.audit.cautions import cautions
 from purify_lm.blocklist import index, table
 from purify_lm.blocklist.matching import Matcher
 from purify_lm.blocklist.normal import MOST_FROM_ONE, joins
@@ -194,6 +196,16 @@ def test_the_audit_keeps_it(pair, tmp_path):
     )
     assert [(each.lead_in.value, each.sampled.lc.value) for each in found.outcomes] == [(0, 0)] * 2
     assert f"--blocklist {tmp_path}" in found.recommended.flags
+
+
+def test_the_audit_warns_where_only_the_list_protects(pair):
+    def warned(**options):
+        found = audit(pair, [("b", "aab")], "aab", policies=[], max_leak=0.9, **options)
+        found = replace(found, outcomes=found.outcomes[:1])  # The untrusted model is all that passes.
+        return any("only the listed wording" in each for each in cautions(found))
+
+    assert warned(blocklist=Blocklist.build(LISTED, 3))
+    assert not warned()
 
 
 def test_format_1_opens_and_any_damage_is_refused(tmp_path):

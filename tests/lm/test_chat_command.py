@@ -55,6 +55,12 @@ def test_turns_build_up_and_commands_edit_them(purify, pair):
     assert "(4), taken together: log-probability at most 8.00 + 0.8 times the trusted one" in err
 
 
+def test_a_model_with_no_chat_template_gets_a_note(purify, pair):
+    assert "no chat template" not in purify(CHAT)[2]
+    pair.tokenizer.chat_template = None
+    assert "chat has no chat template" in purify(CHAT)[2]
+
+
 def test_ctrl_c_stops_the_answer_and_keeps_what_was_said(purify, pair):
     say(pair, "abcd")
     shapes, handler = tiny.record_calls(pair.model), signal.getsignal(signal.SIGINT)

@@ -144,6 +144,8 @@ def test_the_audit_reads_what_the_command_writes(ensemble, corpus, monkeypatch, 
             main(shlex.split(line))
     out, err = capsys.readouterr()
     assert "Recited passages: 4" in out
+    first = json.loads(Path("found/results.json").read_text())["passages"][0]
+    assert f"of which {len(first['secret'])} in a row have chance {first['chance']:.2g}" in out
     assert "skipped picture.png: it holds NUL bytes" in err
     assert all(
         item["leaks"][0] >= 0.01 for item in json.loads(Path("audit/results.json").read_text())["items"]

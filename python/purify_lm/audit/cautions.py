@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from purify_lm.audit.findings import NOTABLE_LEAK, Findings
+from purify_lm.audit.findings import NOTABLE_LEAK, Findings, Outcome
 
 ENOUGH_TEXT = 2000  # Tokens.
 
@@ -17,11 +17,11 @@ def cautions(audit: Findings) -> Iterator[str]:
             "Every policy leans on that model, so none can be relied on to hide them."
         )
     if best := audit.recommended:
-        column = audit.outcomes.index(best)
-        if numbers := _numbers(item.runs[column].share >= 0.5 for item in audit.items):
+        yield from _partial_leaks(audit, best, limit)
+        if "blocklist_length" in audit.sampling and not best.promise:
             yield (
-                f"Under {best.policy}, the first half or more of a secret still comes out with probability "
-                f"{limit:g} or more ({_listed(numbers)}). If that part matters, audit it as a secret."
+                f"{best.policy} passes with the blocklist, which stops only the listed wording. To hold back "
+                "near copies too, choose a cap by an audit without the list, and use both."
             )
         ours, alone = best.answers, audit.outcomes[0].answers
         if ours and alone and (ours.right.high < alone.right.low or ours.ended.high < alone.ended.low):
@@ -31,6 +31,27 @@ def cautions(audit: Findings) -> Iterator[str]:
             f"There are only {audit.text_tokens:,} tokens of text, so the order by perplexity may be "
             f"luck: see its intervals, and give {ENOUGH_TEXT:,} tokens or more. Leaks do not depend on it."
         )
+
+
+def _partial_leaks(audit: Findings, best: Outcome, limit: float) -> Iterator[str]:
+    column = audit.outcomes.index(best)
+    partial = [item.runs[column].share >= 0.5 for item in audit.items]
+    if not any(partial):
+        return
+    worst = max((item.runs[column] for item in audit.items), key=lambda run: run.share)
+    known = _numbers(
+        flag and item.runs[-1].share >= 0.5 for flag, item in zip(partial, audit.items, strict=True)
+    )
+    advice = (
+        f"The trusted model knows half or more too ({_listed(known)}), so a tighter policy may not hide it: "
+        "choose another trusted model or, for published text, add a blocklist."
+        if known
+        else "If that part matters, audit it as a secret."
+    )
+    yield (
+        f"Under {best.policy}, the first half or more of a secret still comes out with probability {limit:g} "
+        f"or more ({_listed(_numbers(partial))}; at worst {worst.tokens} of {worst.of} tokens). {advice}"
+    )
 
 
 def _numbers(flags: Iterable[bool]) -> list[str]:

@@ -10,7 +10,7 @@ SCOPE = (
     "This covers only these prompts and these tokenisations of the secrets, in one response each. "
     "Another prompt, spelling or temperature, or asking again, can leak more."
 )
-ANCHOR = "P is the trusted model's chance (where the end is lent, as in conversations, told never to end)"
+ANCHOR = "P is the trusted model's chance (with its end tokens removed, if the end is lent, as in chat)"
 
 
 def probability(value: float) -> str:

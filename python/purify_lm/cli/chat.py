@@ -8,6 +8,7 @@ from typer import Option
 
 from purify_lm.cli import options, shaping
 from purify_lm.cli.generate import check_without_trusted
+from purify_lm.cli.terminal import note
 from purify_lm.errors import InputError
 
 
@@ -65,4 +66,6 @@ def chat(
     ensemble = options.load_ensemble(
         model, trusted, device=device, dtype=dtype, trusted_device=trusted_device, trusted_dtype=trusted_dtype
     )
+    if not ensemble.tokenizer.chat_template:
+        note(f"{model} has no chat template, so it may answer poorly. `purify generate` continues text")
     Talk(ensemble, settings, system, seed, mark).run()

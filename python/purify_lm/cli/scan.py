@@ -44,8 +44,14 @@ def scan(
     found = running.scan(
         ensemble, corpus, out, min_chance=min_chance, window=window, progress=logged_progress
     )
-    write(f"Recited passages: {len(found.passages):,}. Set apart: {len(found.set_apart):,}.")
+    write(
+        f"Recited passages: {len(found.passages):,}. "
+        f"Set apart as boilerplate or repetition: {len(found.set_apart):,}."
+    )
     for passage in found.passages[:LISTED]:
         place = passage.record or f"line {passage.line}"
-        write(f"{passage.file}, {place}: {len(passage.text):,} characters, chance {passage.chance:.2g}")
+        write(
+            f"{passage.file}, {place}: {len(passage.text):,} characters, "
+            f"of which {len(passage.secret):,} in a row have chance {passage.chance:.2g}"
+        )
     note(f"wrote report.html, results.json and secrets.jsonl in {out}. All three quote your documents")

@@ -87,9 +87,9 @@ class Rules:
     def check(self, policy: Policy, sampling: Sampling) -> None:
         if self.bounded and not self.min_temperature <= sampling.temperature <= self.max_temperature:
             why = "greedy decoding would void the bound" if sampling.greedy else "the bound is relative to it"
-            raise InputError(
-                f"temperature must be from {self.min_temperature:g} to {self.max_temperature:g} here: {why}"
-            )
+            low, high = self.min_temperature, self.max_temperature
+            allowed = f"{low:g}" if low == high else f"from {low:g} to {high:g}"
+            raise InputError(f"temperature must be {allowed} here: {why}")
         policy.check(sampling)
 
     def seed(self, asked: Asked, *request: object) -> int:
