@@ -8,7 +8,7 @@ import torch
 
 from purify_ext import checks
 from purify_ext.dispatch import backend_for
-from purify_lm.errors import InputError
+from purify_lm.errors import InputError, check_unicode
 
 AT_LEAST_ONE = checks.Range(1, sys.maxsize, "a whole number of 1 or more", whole=True)
 
@@ -49,12 +49,3 @@ def check_strings(name: str, texts: str | Iterable[str]) -> Iterable[str]:
         check_unicode(f"item {number} of {name}", each) if isinstance(each, str) else each
         for number, each in enumerate(items, 1)
     )
-
-
-def check_unicode(name: str, text: str) -> str:
-    """JSON and Python allow half a character, on which a tokenizer fails."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{name} is not valid Unicode at character {error.start + 1}") from None
-    return text

@@ -8,3 +8,12 @@ NO_DISTRIBUTION = (
 
 class InputError(ValueError):
     """An option, a text, a file or a model that cannot be used. The message names the cause."""
+
+
+def check_unicode(name: str, text: str) -> str:
+    """JSON and Python allow half a character, on which a tokenizer fails."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} is not valid Unicode at character {error.start + 1}") from None
+    return text

@@ -9,7 +9,7 @@ from itertools import groupby
 from numbers import Integral
 from typing import NamedTuple
 
-from purify_lm.errors import InputError
+from purify_lm.errors import InputError, check_unicode
 
 
 class Record(NamedTuple):
@@ -58,10 +58,7 @@ def check_records(records: Iterable[tuple[str | int, str]]) -> list[Record]:
             raise InputError(f"record {number} needs a name or a whole number as its user, not {user!r}")
         if not isinstance(text, str):
             raise TypeError(f"record {number} needs a string as its text, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InputError(f"the text of record {number} is not valid Unicode") from None
+        check_unicode(f"the text of record {number}", text)
         if text.strip():
             checked.append(Record(one_spelling(str(user)), text))
     if not checked:

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
 
-from purify_lm.checks import check_items, check_unicode
-from purify_lm.errors import InputError
+from purify_lm.checks import check_items
+from purify_lm.errors import InputError, check_unicode
 from purify_lm.text.conversations import (
     NEXT_TURN,
     Conversation,
