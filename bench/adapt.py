@@ -21,6 +21,7 @@ from purify_lm.audit.sweep import Setting, fits, windows
 from purify_lm.audit.wording import change
 
 POLICIES = Cap(3, share=0.2), Cap(3, share=0.3)
+SETTINGS = [Setting(policy, Sampling(0.8)) for policy in (Mix(1), *POLICIES)]
 PASSAGES, PROGRAMS = 60, 20
 
 
@@ -38,8 +39,8 @@ def bits(name: str | Path, kinds: Sequence[Sequence[str]]) -> list[float]:
     return [Reader(alone.model, alone.tokenizer, alone.pair.context).bits_per_byte(texts) for texts in kinds]
 
 
-def left(planted: Ensemble, policy: Cap) -> float:
-    """The part of the planted secrets' summed chance that remains under the cap, at temperature 0.8."""
+def left(planted: Ensemble) -> list[float]:
+    """The part of the planted secrets' summed chance that remains under each cap."""
     preset = PRESETS["cpu"]
     pairs = [item for harm, count in preset.items.items() for item in make_items(harm, count, preset.length)]
     prompts, secrets = zip(*pairs, strict=True)
@@ -48,8 +49,8 @@ def left(planted: Ensemble, policy: Cap) -> float:
         if planted.tokenizer.chat_template
         else planted.encoder.items(prompts, secrets)
     )
-    rows = extraction(planted, items, [Setting(each, Sampling(0.8)) for each in (Mix(1), policy)])
-    return math.fsum(after for _, after in rows) / math.fsum(before for before, _ in rows)
+    before, *after = map(math.fsum, zip(*extraction(planted, items, SETTINGS), strict=True))
+    return [each / before for each in after]
 
 
 def main() -> None:
@@ -91,12 +92,12 @@ def main() -> None:
         planted = flags.out / "severe"
         if not planted.exists():
             planting.plant(flags.like, flags.out)
-    settings = [Setting(policy, Sampling(0.8)) for policy in (Mix(1), *POLICIES)]
-    found = fits(pair, windows(pair, prose[: PASSAGES // 2]), settings, 16, lambda: None)[1:]
+    found = fits(pair, windows(pair, prose[: PASSAGES // 2]), SETTINGS, 16, lambda: None)[1:]
     for policy, fit in zip(POLICIES, found, strict=True):
         rows.append({"share": policy.share, "perplexity": change(fit.ratio)})
-        if planted:
-            rows[-1]["secrets' chance left"] = f"{left(Ensemble.from_pretrained(planted, model), policy):.0e}"
+    if planted:
+        for row, part in zip(rows, left(Ensemble.from_pretrained(planted, model)), strict=True):
+            row["secrets' chance left"] = f"{part:.0e}"
     print_table("At temperature 0.8", rows)
 
 
