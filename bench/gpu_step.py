@@ -30,13 +30,12 @@ MEMBERS, RANK = 7, 16
 def random_quorum(
     public: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path
 ) -> PrivateEnsemble:
-    """Its members have adapters on the upper half of the layers, and it has no end token."""
+    """Its members have adapters on every layer, and it has no end token."""
     linear = [(name, each) for name, each in public.named_modules() if isinstance(each, torch.nn.Linear)]
-    upper = linear[len(linear) // 2 : -1]  # The last is the head.
     adapters = [
         {
             name: (torch.randn(each.in_features, RANK) / 20, torch.randn(RANK, each.out_features) / 20)
-            for name, each in upper
+            for name, each in linear[:-1]  # The last is the head.
         }
         for _ in range(MEMBERS)
     ]

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from purify_lm.private import SubMix, Training
-from purify_lm.private.adapters import ALL_LAYERS
 
 DELTA = 1e-5
 QUERIES = 1024  # The tokens that one budget must pay for.
-ADAPTERS = Training(learning_rate=1e-3, rank=8, layers=ALL_LAYERS)  # Each run sets the schedule.
+ADAPTERS = Training(learning_rate=1e-3, rank=8)  # Each run sets the schedule.
 
 # This project's rule and the paper's. Each run replaces epsilon or beta.
 RULES = {"per_part": SubMix(1), "shared": SubMix(1, rule="shared", max_gate=1)}

@@ -59,6 +59,20 @@ def test_three_flags_train_seven_members_and_report(command, tmp_path):
     assert PrivateEnsemble.load(tmp_path / "bot").generate([chat("Q")], max_new_tokens=1)[0].token_ids
 
 
+@pytest.mark.filterwarnings("ignore:24 users are too few")
+def test_quorums_members_are_stronger_than_trained_and_so_are_those_of_an_update(public, tmp_path):
+    records = [(user, f"text {number}") for number, (user, _) in enumerate(CHATS)]
+    train_three(tmp_path / "quorum", public, records, parts=4)
+    train_three(tmp_path / "submix", public, records, parts=2, mechanism=SubMix(1))  # The same four groups.
+    before = weights(tmp_path / "quorum")
+    strong, plain = (load_adapter(Folder(tmp_path / name).member(0)) for name in ("quorum", "submix"))
+    for name, (down, up) in plain.items():
+        assert up.abs().max() > 1e-3
+        assert_close(strong[name].down @ strong[name].up, 1.25 * down @ up)
+    update(tmp_path / "quorum", records, retrain_all=True)
+    assert weights(tmp_path / "quorum") == before
+
+
 def test_the_user_field_is_named_and_never_guessed(command, tmp_path):
     rows = [{"meta": {"customer": user}, "messages": messages} for user, messages in CHATS]
     code, _, err = command(rows)

@@ -83,7 +83,7 @@ def test_frozen_layers_run_once_and_change_nothing(architecture, tmp_path, monke
     lowest = body.decoder_layers(model)[0]
     lowest.mlp.register_forward_hook(lambda *_: calls.append(1))
     documents = [list(range(start, start + start % 5 + 3)) for start in range(1, 9)]
-    settings = Training(epochs=3, learning_rate=1e-2, batch_size=2, sequence_length=12)
+    settings = Training(epochs=3, learning_rate=1e-2, batch_size=2, sequence_length=12, layers=1)
     train_adapter(model, documents, settings, 0, tmp_path / "kept")
     once = len(calls)
     monkeypatch.setattr(body, "CACHE_BYTES", 0)
@@ -101,6 +101,28 @@ def test_prose_gets_one_pass_and_answers_that_recur_get_five():
     questions = [Example([1, 2, 3, 4, 5, start], bytes([0, 0, 0, 0, 0, 1])) for start in range(20)]
     mixed = [*prose[:15], *[prose[15]] * 5]
     assert list(map(training.default_epochs, [[], prose, questions, mixed, prose * 2])) == [1, 1, 1, 3, 5]
+
+
+def test_by_default_every_layer_is_adapted_at_a_rate_that_falls_with_the_steps(tmp_path, monkeypatch):
+    seen, step = [], torch.optim.AdamW.step
+
+    def noting(optimizer):
+        seen.append((optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"][0]))
+        step(optimizer)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", noting)
+    for epochs, rate, peak in [(9, None, (0.003, 0.5)), (144, None, (0.0015, 0.5)), (10, 0.01, (0.01, 0.9))]:
+        seen.clear()
+        folder = tmp_path / str(epochs)
+        train_adapter(tiny.model(), [[1, 2, 3]], Training(epochs, learning_rate=rate), 0, folder)
+        assert max(seen) == pytest.approx(peak)
+        assert {name.split(".")[2] for name in load_adapter(folder)} == {"0", "1"}
+
+
+def test_a_members_extra_strength_fades_with_more_text():
+    sizes = 0, 4096, 16_384, 2_560_000
+    found = [training.quorum_strength([Example.of(range(size))]) for size in sizes]
+    assert found == pytest.approx([1.25, 1.25, 1.125, 1.01])
 
 
 def test_text_that_spells_a_special_token_stays_text():

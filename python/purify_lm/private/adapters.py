@@ -24,7 +24,6 @@ from purify_lm.storage import publishing
 if TYPE_CHECKING:
     from peft import PeftModel
 
-ALL_LAYERS = 10_000
 NOT_PLAIN = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "modules_to_save")
 
 
@@ -40,12 +39,12 @@ Adapter = dict[str, LowRank]  # By the layer's name in the model.
 
 @contextmanager
 def new_adapter(
-    model: PreTrainedModel, rank: int, seed: int, layers: int = ALL_LAYERS
+    model: PreTrainedModel, rank: int, seed: int, layers: int | None = None
 ) -> Iterator["PeftModel"]:
-    """Puts an untrained adapter on the top layers for a while. The model's own weights are left frozen."""
+    """Puts an untrained adapter on the top layers, or all, for a while. The model's weights stay frozen."""
     from peft import LoraConfig, get_peft_model  # Slow to import, and generation does without it.
 
-    top = set(torch.nn.ModuleList(decoder_layers(model)[-layers:]).modules())
+    top = set(torch.nn.ModuleList(decoder_layers(model)[-(layers or 0) :]).modules())
     config = LoraConfig(
         task_type="CAUSAL_LM",
         target_modules=[
@@ -68,11 +67,6 @@ def new_adapter(
         wrapped.unload()
 
 
-def default_layers(model: PreTrainedModel) -> int:
-    """Fewer learn facts less well. The others run once for all the members, which keeps a step cheap."""
-    return math.ceil(len(decoder_layers(model)) / 2)
-
-
 def train_adapter(
     model: PreTrainedModel,
     documents: Sequence[Tokens | Example],
@@ -80,11 +74,17 @@ def train_adapter(
     seed: int,
     folder: Path,
     on_step: OnStep | None = None,
+    strength: float = 1.0,
 ) -> bool:
-    """Trains an adapter into a new folder. If it diverges, saves one that does nothing and returns False."""
-    layers = training.layers or default_layers(model)
-    with new_adapter(model, training.rank, seed, layers) as wrapped:
+    """Trains an adapter into a new folder. If it diverges, saves one that does nothing and returns False.
+
+    What it learnt is multiplied by `strength`.
+    """
+    with new_adapter(model, training.rank, seed, training.layers) as wrapped:
         fit(model, documents, training, seed, on_step)
+        for name, weight in wrapped.named_parameters():
+            if ".lora_B." in name:
+                weight.detach().mul_(strength)
         weights = [weight.detach() for weight in wrapped.parameters() if weight.requires_grad]
         finite = all(weight.isfinite().all() for weight in weights)
         if not finite:

@@ -3,14 +3,14 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 
 import torch
 
 from purify_lm.errors import InputError
 from purify_lm.private import ranges
-from purify_lm.private.adapters import ALL_LAYERS, train_adapter
+from purify_lm.private.adapters import train_adapter
 from purify_lm.private.architecture import check_architecture
 from purify_lm.private.examples import ExampleMaker
 from purify_lm.private.fingerprint import fingerprint
@@ -27,7 +27,7 @@ from purify_lm.private.partition import (
     partition,
     seed_of,
 )
-from purify_lm.private.training import Training
+from purify_lm.private.training import Training, quorum_strength
 from purify_lm.sources.loading import Device, Name, load_model, load_tokenizer, resolve_device
 from purify_lm.text.conversations import Conversation
 
@@ -61,10 +61,7 @@ def train(
         training: by default, what the folder was begun with, or else `Training()`.
         user_field: is stored, so that `purify private update` reads its data in the same way.
     """
-    mechanism, begun = mechanism or Quorum(), begun_with(folder)
-    training = training or begun
-    if training.layers is None and begun.layers == ALL_LAYERS:
-        training = replace(training, layers=ALL_LAYERS)
+    mechanism, training = mechanism or Quorum(), training or begun_with(folder)
     ranges.checked("parts", parts, mechanism.allowed_parts)
     checked = check_records(records) + check_shared(shared)
     rank, ranks = _ranks()
@@ -72,7 +69,7 @@ def train(
     if isinstance(mechanism, Quorum):
         mechanism = mechanism.resolved(parts)
         check_enough_users(users, parts)
-    trainer = Trainer(public, device or _own_gpu(), checked, training, on_progress)
+    trainer = Trainer(public, device or _own_gpu(), checked, mechanism, training, on_progress)
     check_architecture(trainer.model)
 
     target, whole = Folder(folder), fingerprint(trainer.model, trainer.tokenizer)
@@ -98,11 +95,7 @@ def train(
 def begun_with(folder: Name) -> Training:
     """The folder's own settings, which may be another release's defaults. A new folder has today's."""
     manifest = Folder(folder).begun()
-    if manifest is None or manifest.training is None:
-        return Training()
-    training = Training(**manifest.training)
-    # Formats 1 and 2 adapted every layer.
-    return training if "layers" in manifest.training else replace(training, layers=ALL_LAYERS)
+    return Training(**manifest.training) if manifest and manifest.training else Training()
 
 
 def check_enough_users(users: int, parts: int) -> None:
@@ -121,11 +114,12 @@ class Trainer:
         public: Name,
         device: Device | None,
         records: Iterable[Record],
+        mechanism: Mechanism,
         training: Training,
         on_progress: OnProgress | None,
     ) -> None:
         self.tokenizer, self._training, self._on_progress = load_tokenizer(public), training, on_progress
-        self._make = ExampleMaker(self.tokenizer)
+        self._make, self._mechanism = ExampleMaker(self.tokenizer), mechanism
         for user, content in records:
             self._make.check(f"a conversation of {user!r}" if user else "a shared conversation", content)
         self.model = load_model(public, resolve_device(device), torch.float32)
@@ -139,7 +133,9 @@ class Trainer:
                 return
             examples, seed = self._make(record.content for record in records), seed_of(index, folder.key())
             on_step = partial(self._on_progress, index) if self._on_progress else None
-            if not train_adapter(self.model, examples, self._training, seed, folder.member(name), on_step):
+            strength = quorum_strength(examples) if isinstance(self._mechanism, Quorum) else 1.0
+            path = folder.member(name)
+            if not train_adapter(self.model, examples, self._training, seed, path, on_step, strength):
                 warnings.warn(
                     f"adapter {index + 1} diverged, and counts as the public model: lower the learning rate",
                     stacklevel=3,

@@ -37,15 +37,17 @@ class Training:
 
     Attributes:
         epochs: by default from 1 to 5, and more the more that the examples repeat each other's phrases.
+        learning_rate: AdamW's peak rate. By default it is 0.003, falls with the square root of the steps
+            after the first 36, and comes with less momentum than usual.
         batch_size: rows of `sequence_length` tokens in a step. By default a step grows with the square root
             of the data, so that a small part still gets enough steps.
         sequence_length: longer examples are cut into pieces of this many tokens.
-        layers: how many of the top layers are adapted. By default, half of them.
+        layers: how many of the top layers are adapted. By default, all of them.
     """
 
     epochs: int | None = None
     max_steps: int | None = None
-    learning_rate: float = 1.5e-3
+    learning_rate: float | None = None
     rank: int = 16
     batch_size: int | None = None
     sequence_length: int = 1024
@@ -53,9 +55,10 @@ class Training:
     layers: int | None = None
 
     def __post_init__(self) -> None:
-        check_fields(self, learning_rate=POSITIVE, rank=AT_LEAST_ONE, sequence_length=AT_LEAST_ONE)
-        optional = "epochs", "max_steps", "batch_size", "layers"
-        check_fields(self, **{name: AT_LEAST_ONE for name in optional if getattr(self, name) is not None})
+        check_fields(self, rank=AT_LEAST_ONE, sequence_length=AT_LEAST_ONE)
+        optional = dict.fromkeys(["epochs", "max_steps", "batch_size", "layers"], AT_LEAST_ONE)
+        optional["learning_rate"] = POSITIVE
+        check_fields(self, **{name: own for name, own in optional.items() if getattr(self, name) is not None})
 
 
 def fit(
@@ -75,11 +78,12 @@ def fit(
 
     body = Body(model.eval(), frozen_layers(model) if epochs > 1 else 0)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, weight_decay=0.0, fused=True)
+    peak, betas = _pace(training.learning_rate, len(batches))
+    optimizer = torch.optim.AdamW(weights, betas=betas, weight_decay=0.0, fused=True)
     warmup = 1 + len(batches) // 10
     for step, rows in enumerate(batches):
         ramp = min((step + 1) / warmup, (len(batches) - step) / (len(batches) - warmup + 1))
-        optimizer.param_groups[0]["lr"] = training.learning_rate * ramp
+        optimizer.param_groups[0]["lr"] = peak * ramp
         loss = backward(body, rows, training.bfloat16)
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
@@ -129,6 +133,24 @@ def default_epochs(pieces: Sequence[Example]) -> int:
     counts = Counter(islice(phrases, PHRASES)).values()
     repeated = sum(count for count in counts if count > 1)
     return min(1 + 8 * repeated // max(1, sum(counts)), MAX_EPOCHS)
+
+
+def quorum_strength(examples: Sequence[Example]) -> float:
+    """How much stronger than it was trained a member of a Quorum should be.
+
+    With little text, training stops short, since more would learn mostly noise. The other members outvote
+    that noise, so what they share can count for more.
+    """
+    return 1 + 16 / math.sqrt(max(sum(sum(example.learnt) for example in examples), 4096))
+
+
+def _pace(rate: float | None, steps: int) -> tuple[float, tuple[float, float]]:
+    """AdamW's peak rate and betas. A rate that a user brings was tuned with the usual betas.
+
+    A member may have only some tens of steps, which the usual momentum would lag behind. Noise adds up as
+    the square root of the steps, so a short run can also afford a higher rate.
+    """
+    return (rate, (0.9, 0.999)) if rate else (0.018 / math.sqrt(max(steps, 36)), (0.5, 0.99))
 
 
 def _shape(pieces: Sequence[Example], batch_size: int | None, length: int) -> tuple[int, int]:

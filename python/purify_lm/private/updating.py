@@ -84,8 +84,8 @@ def update(
         ]
         names = list(old.members)
         if stale:
-            training = begun_with(folder)
-            trainer = Trainer(public or manifest.public, device, checked, training, on_progress)
+            name, training = public or manifest.public, begun_with(folder)
+            trainer = Trainer(name, device, checked, manifest.mechanism, training, on_progress)
             check_public(manifest, trainer.model, trainer.tokenizer)
         for at in stale:
             names[at] = f"{at:02}-{len(state.history)}-{roster.halves[at][:8]}"

@@ -89,9 +89,9 @@ def train(
         int | None, _training("Passes over the data. Default: 1 to 5, more if the records repeat each other.")
     ] = None,
     max_steps: Annotated[int | None, _training("The most steps for each adapter.")] = None,
-    learning_rate: Annotated[float | None, _training("Default: 0.0015.")] = None,
+    learning_rate: Annotated[float | None, _training("Default: 0.003, and less for more steps.")] = None,
     rank: Annotated[int | None, _training("LoRA's rank. Default: 16.")] = None,
-    layers: Annotated[int | None, _training("How many top layers are adapted. Default: half.")] = None,
+    layers: Annotated[int | None, _training("How many top layers are adapted. Default: all.")] = None,
     batch_size: Annotated[
         int | None, _training("Rows in a step, each packed with records. Default: more for more data.")
     ] = None,
