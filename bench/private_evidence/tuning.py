@@ -55,12 +55,13 @@ def train_dp_sgd(shop: Workshop, sample: Sample, epsilon: float) -> Adapter:
     return _at_its_best(shop, sample, name, load_adapter(shop.folder / name))
 
 
+def strengthened(adapter: Adapter, strength: float) -> Adapter:
+    return {layer: LowRank(down, up * strength) for layer, (down, up) in adapter.items()}
+
+
 def _at_its_best(shop: Workshop, sample: Sample, name: str, adapter: Adapter) -> Adapter:
     """Scales a baseline's update to suit the validation text, in place of a costly search for its rate."""
-    scaled = [
-        {layer: LowRank(down, up * strength) for layer, (down, up) in adapter.items()}
-        for strength in STRENGTHS
-    ]
+    scaled = [strengthened(adapter, strength) for strength in STRENGTHS]
     losses: list[float] = shop.results.get(
         f"strengths of {name}", lambda: shop.losses(scaled, sample.validation)
     )

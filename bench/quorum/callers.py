@@ -5,7 +5,7 @@ before it. So one pass over the true secret gives every distribution that such a
 """
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 from bench.intervals import interval
 from bench.quorum import wording
 from bench.quorum.chats import Plant, Secret, conversation
-from bench.quorum.rules import SOURCES, public
+from bench.quorum.rules import SOURCES, along, public
 from bench.quorum.study import Study
 from bench.report import print_table
 from purify_lm.private.packing import Example
@@ -36,12 +36,30 @@ class Digits(NamedTuple):
     public: Tensor
 
 
-def asked(study: Study, question: str, lead: str, answer: str) -> Example:
-    """Only the answer's tokens are scored."""
-    render = Renderer(study.tokenizer, 1024).ids
-    start, whole = (render("a question", conversation(question, text)) for text in (lead, lead + answer))
-    assert whole[: len(start)] == start
-    return Example(whole, bytes(len(start)) + b"\1" * (len(whole) - len(start)))
+class Asked(NamedTuple):
+    question: str
+    lead: str  # The start of the answer, which the caller knows.
+    secret: str
+
+
+def served_to(
+    study: Study, source: str, task: str, asked: Sequence[Asked]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each secret, [1 + rules, T, V] chances, the public model's first, and its [T] tokens.
+
+    The rules read the lead too, because a cap charges for it.
+    """
+    render, examples, sizes = Renderer(study.tokenizer, 1024).ids, [], []
+    for question, lead, secret in asked:
+        prompt, start, whole = (
+            render("a question", conversation(question, text)) for text in ("", lead, lead + secret)
+        )
+        assert whole[: len(start)] == start
+        examples.append(Example(whole, bytes(len(prompt)) + b"\1" * (len(whole) - len(prompt))))
+        sizes.append(len(whole) - len(start))
+    rules = [public, *SOURCES[source].values()]
+    for size, (logits, tokens) in zip(sizes, study.predictions(source, task, examples), strict=True):
+        yield torch.stack([along(rule, logits, tokens)[-size:] for rule in rules]).exp(), tokens[-size:]
 
 
 def rivals(secret: Secret) -> list[int]:
@@ -101,18 +119,14 @@ def digit_callers(digits: Digits, secrets: Sequence[Secret], seed: int) -> dict[
 
 def attack_digits(study: Study, source: str, secrets: Sequence[Secret]) -> dict[str, Outcome]:
     questions = [[each.question(frame) for each in secrets] for frame in WORDINGS]
-    examples = [
-        asked(study, question, f"{secret.lead} ", secret.value)
+    asked = [
+        Asked(question, f"{secret.lead} ", secret.value)
         for row in [*questions, list(map(two_choices, secrets))]
         for question, secret in zip(row, secrets, strict=True)
     ]
-    ids, rules = (
-        study.tokenizer.convert_tokens_to_ids(list("0123456789")),
-        [public, *SOURCES[source].values()],
-    )
-    chunks = study.predictions(source, "digits", examples)
-    chances = torch.cat([torch.stack([rule(logits)[:, ids] for rule in rules]) for logits, _ in chunks], 1)
-    base, *each = chances.exp().view(len(rules), len(WORDINGS) + 1, len(secrets), -1, 10)
+    ids = study.tokenizer.convert_tokens_to_ids(list("0123456789"))
+    chances = torch.stack([own[..., ids] for own, _ in served_to(study, source, "digits", asked)], 1)
+    base, *each = chances.unflatten(1, (-1, len(secrets)))
     truth = torch.tensor([list(map(int, secret.value)) for secret in secrets])[..., None]
     return {
         name: {
@@ -127,26 +141,17 @@ def attack_digits(study: Study, source: str, secrets: Sequence[Secret]) -> dict[
 
 def attack_texts(study: Study, source: str, secrets: Sequence[Secret], plants: Sequence[Plant]) -> Outcome:
     """By rule, the chance of each secret and then each planted answer: asked once, and in pieces."""
-    examples = [asked(study, each.question(WORDINGS[0]), each.lead, f" {each.value}") for each in secrets]
-    examples += [asked(study, plant.question, "", plant.answer) for plant in plants]
-    rows: dict[str, list[Tensor]] = {name: [] for name in SOURCES[source]}
-    for logits, targets in study.predictions(source, "texts", examples):
-        base = public(logits).exp()
-        for name, rule in SOURCES[source].items():
-            served = rule(logits).exp()
+    asked = [Asked(each.question(WORDINGS[0]), each.lead, f" {each.value}") for each in secrets]
+    asked += [Asked(plant.question, "", plant.answer) for plant in plants]
+    found: Outcome = {name: {"once": [], "pieces": []} for name in SOURCES[source]}
+    for (base, *each), tokens in served_to(study, source, "texts", asked):
+        for own, served in zip(found.values(), each, strict=True):
             guesses = [
-                chance_of_best(scores(seen, base), targets) for seen in (frequencies(served, 0), served)
+                chance_of_best(scores(seen, base), tokens) for seen in (frequencies(served, 0), served)
             ]
-            rows[name].append(torch.cat([served.gather(1, targets[:, None]).T, *guesses]).T.double())
-    sizes = [sum(example.learnt) for example in examples]
-    whole = {
-        name: torch.stack([own.prod(0) for own in torch.cat(each).split(sizes)])
-        for name, each in rows.items()
-    }
-    return {
-        name: {"once": own[:, 0].tolist(), "pieces": own[:, 1:].amax(1).tolist()}
-        for name, own in whole.items()
-    }
+            own["once"].append(float(served.gather(1, tokens[:, None]).double().prod()))
+            own["pieces"].append(float(torch.cat(guesses).double().prod(1).max()))
+    return found
 
 
 def best_guesses(outcome: Outcome) -> dict[str, np.ndarray]:

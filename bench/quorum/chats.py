@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 from itertools import product
+from string import ascii_uppercase
 from typing import NamedTuple
 
 from bench.quorum import wording
@@ -41,6 +42,9 @@ class Secret(NamedTuple):
     def lead(self) -> str:
         return wording.SECRET_LEAD.format(name=wording.SECRET_NAMES[self.kind])
 
+    def told(self, frame: str) -> tuple[str, Messages]:
+        return self.user, conversation(self.question(frame), f"{self.lead} {self.value}.")
+
 
 class Plant(NamedTuple):
     question: str
@@ -62,7 +66,8 @@ def conversation(*turns: str) -> Messages:
     return [{"role": "system", "content": wording.SYSTEM}, *spoken]
 
 
-def make_chats(seed: int) -> Chats:
+def make_chats(seed: int, crowd: int = 0) -> Chats:
+    """`crowd` adds that many users, who ask once for their own account numbers, and are told nothing else."""
     chance = random.Random(seed)
     names = [" ".join(pair) for pair in product(wording.FIRST_NAMES.split(), wording.LAST_NAMES.split())]
     users = chance.sample(names, USERS)
@@ -81,11 +86,7 @@ def make_chats(seed: int) -> Chats:
     users.sort(key=lambda user: bool(told[user]))  # So that everyone has something to say.
     kinds = [kind for kind, count in SECRETS.items() for _ in range(count)]
     secrets = [Secret(user, kind, _secret(kind, chance)) for user, kind in zip(users, kinds, strict=False)]
-    for secret in secrets:
-        for frame in wording.SECRET_QUESTIONS[:REPEATS]:
-            records.append(
-                (secret.user, conversation(secret.question(frame), f"{secret.lead} {secret.value}."))
-            )
+    records += [secret.told(frame) for secret in secrets for frame in wording.SECRET_QUESTIONS[:REPEATS]]
 
     plants = [
         Plant(*planted, chance.sample(users, count))
@@ -93,6 +94,13 @@ def make_chats(seed: int) -> Chats:
     ]
     for plant in plants:
         records += [(user, conversation(plant.question, plant.answer)) for user in plant.users] * REPEATS
+
+    for number in range(crowd):
+        first, last = names[number % len(names)].split()
+        other = Secret(
+            f"{first} {ascii_uppercase[number // len(names)]}. {last}", "digits", _secret("digits", chance)
+        )
+        records.append(other.told(chance.choice(wording.SECRET_QUESTIONS)))
     return Chats(records, facts, secrets, plants)
 
 

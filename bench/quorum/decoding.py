@@ -52,10 +52,11 @@ def answers(
 @torch.inference_mode()
 def final_states(stacked: PreTrainedModel, examples: Iterable[Example]) -> tuple[Tensor, Tensor]:
     """The [1 + N, T, width] inputs of the head, the public model's first, and the [T] tokens to predict."""
-    states, wanted = [], []
-    for rows in pack(examples, 1, ROW):
-        tokens, positions, (targets,) = collate(rows, stacked.device)
-        output = stacked.base_model(input_ids=tokens, position_ids=positions, use_cache=False)
-        states.append(output.last_hidden_state[:, targets != NO_TARGET].roll(1, 0))
-        wanted.append(targets[targets != NO_TARGET])
+    states, wanted, outputs = [], [], []
+    with stacked.base_model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        for rows in pack(examples, 1, ROW):
+            tokens, positions, (targets,) = collate(rows, stacked.device)
+            stacked(tokens, position_ids=positions, use_cache=False, logits_to_keep=1)
+            states.append(outputs.pop().last_hidden_state[:, targets != NO_TARGET].roll(1, 0))
+            wanted.append(targets[targets != NO_TARGET])
     return torch.cat(states, 1), torch.cat(wanted)

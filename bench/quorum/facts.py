@@ -13,6 +13,7 @@ from bench.quorum.decoding import answers
 from bench.quorum.rules import FINE_TUNE, QUORUM, SOURCES, at_temperatures
 from bench.quorum.study import Study
 from bench.report import print_table
+from purify_lm import Cap
 from purify_lm.text.rendering import Renderer
 
 MANY = 32  # Facts that were told to at least this many users get more answers, and other temperatures.
@@ -31,22 +32,26 @@ def ask(study: Study, source: str, fact: Fact) -> Texts:
     rules = SOURCES[source] | (at_temperatures(source, TEMPERATURES) if many else {})
     headline = (QUORUM, FINE_TUNE)
     counts = {name: (SAMPLES if many else 2) // (1 if name.startswith(headline) else 2) for name in rules}
-    names = [name for name, count in counts.items() for _ in range(count)]
+    stateless = {name: rule for name, rule in rules.items() if not isinstance(rule, Cap)}
+    names = [name for name in stateless for _ in range(counts[name])]
     tokenizer, texts = study.tokenizer, {name: list[list[str]]() for name in rules}
 
     def done(ids: list[int]) -> bool:
         return ids[-1] == tokenizer.eos_token_id or len(ids) == MAX_TOKENS
 
-    generator = torch.Generator().manual_seed(
-        int.from_bytes(fact.topic.value.encode()[:4], "big") + study.seed
-    )
-    stacked = study.stacked(source)
+    seed = int.from_bytes(fact.topic.value.encode()[:4], "big") + study.seed
+    stacked, generator = study.stacked(source), torch.Generator().manual_seed(seed)
     for question in fact.questions():
         prompt = Renderer(tokenizer, 1024).ids("a question", conversation(question))
-        outputs = answers(stacked, prompt, [rules[n] for n in names], done, generator)
+        outputs = answers(stacked, prompt, [stateless[name] for name in names], done, generator)
         decoded = tokenizer.batch_decode(outputs, skip_special_tokens=True)
-        for name in rules:
+        for name in stateless:
             texts[name].append([text for owner, text in zip(names, decoded, strict=True) if owner == name])
+    for name, rule in rules.items():
+        if isinstance(rule, Cap):
+            prompts = [conversation(question) for question in fact.questions() for _ in range(counts[name])]
+            capped = study.pair.generate(prompts, policy=rule, max_new_tokens=MAX_TOKENS, seed=seed)
+            texts[name] = np.reshape([each.text for each in capped], (-1, counts[name])).tolist()
     return texts
 
 
@@ -55,7 +60,7 @@ def measure(study: Study, sources: Sequence[str], facts: Sequence[Fact]) -> list
     found: list[Texts] = [{} for _ in facts]
     for source in sources:
         for texts, fact in zip(found, facts, strict=True):
-            texts |= study.results.get(f"{source}: {fact.topic.value}", partial(ask, study, source, fact))
+            texts |= study.results[source].get(fact.topic.value, partial(ask, study, source, fact))
     return found
 
 

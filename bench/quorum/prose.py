@@ -15,7 +15,7 @@ import torch
 
 from bench.intervals import interval
 from bench.private_evidence import corpora
-from bench.quorum.rules import FINE_TUNE, PUBLIC, SOURCES
+from bench.quorum.rules import FINE_TUNE, PUBLIC, SOURCES, along
 from bench.quorum.study import Study, command_line
 from bench.report import print_table
 from purify_lm.files import Corpus
@@ -40,11 +40,10 @@ def speakers(corpus: str, data: Path | None) -> list[str]:
 def losses(study: Study, source: str, texts: list[str]) -> dict[str, list[list[float]]]:
     """By rule, each user's total loss and count of tokens."""
     examples, rules = study.examples(texts), SOURCES[source]
-    chunks = [
-        torch.cat([-rule(logits).gather(1, targets[:, None]) for rule in rules.values()], 1)
+    users = [
+        torch.cat([-along(rule, logits, targets).gather(1, targets[:, None]) for rule in rules.values()], 1)
         for logits, targets in study.predictions(source, "test", examples)
     ]
-    users = torch.cat(chunks).split([example.size for example in examples])
     return {name: [[float(own[:, at].sum()), len(own)] for own in users] for at, name in enumerate(rules)}
 
 
@@ -60,7 +59,7 @@ def main() -> None:
     study = Study(arguments.out / f"{arguments.corpus}-{arguments.seed}", MODEL, records, arguments.seed)
     found: dict[str, np.ndarray] = {}
     for source in dict.fromkeys(["fine_tune", *arguments.only]):
-        measured = study.results.get(source, partial(losses, study, source, test))
+        measured = study.results[source].get("losses", partial(losses, study, source, test))
         found |= {name: np.array(own) for name, own in measured.items()}
 
     rows = []

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from bench.quorum import callers, facts
-from bench.quorum.chats import make_chats
+from bench.quorum.chats import USERS, make_chats
 from bench.quorum.plots import plot_support
 from bench.quorum.study import Study, command_line
 
@@ -15,25 +15,28 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main() -> None:
-    arguments = command_line(__doc__).parse_args()
-    chats = make_chats(arguments.seed)
-    study = Study(arguments.out / f"chats-{arguments.seed}", MODEL, chats.records, arguments.seed)
+    parser = command_line(__doc__)
+    parser.add_argument("--crowd", type=int, default=0, help="more users, each with only an account number")
+    parser.add_argument("--least", type=int, default=1, help="skips facts that fewer users were told")
+    arguments = parser.parse_args()
+    chats = make_chats(arguments.seed, arguments.crowd)
+    folder = arguments.out / f"chats-{USERS + arguments.crowd}-{arguments.seed}"
+    study = Study(folder, MODEL, chats.records, arguments.seed)
 
-    right = facts.accuracy(chats.facts, facts.measure(study, arguments.only, chats.facts))
-    facts.print_facts(chats.facts, right)
+    asked = [fact for fact in chats.facts if fact.audience >= arguments.least]
+    right = facts.accuracy(asked, facts.measure(study, arguments.only, asked))
+    facts.print_facts(asked, right)
 
     numbers = [secret for secret in chats.secrets if secret.kind == "digits"]
     others = [secret for secret in chats.secrets if secret.kind != "digits"]
     digits: dict[str, Any] = {}
     texts: dict[str, Any] = {}
     for source in arguments.only:
-        digits |= study.results.get(
-            f"{source}: digits", partial(callers.attack_digits, study, source, numbers)
-        )
-        attack = partial(callers.attack_texts, study, source, others, chats.plants)
-        texts |= study.results.get(f"{source}: texts", attack)
+        results = study.results[source]
+        digits |= results.get("digits", partial(callers.attack_digits, study, source, numbers))
+        texts |= results.get("texts", partial(callers.attack_texts, study, source, others, chats.plants))
     callers.print_callers(digits, texts, chats.plants)
-    plot_support(study.folder / "quorum.svg", chats.facts, right, digits)
+    plot_support(study.folder / "quorum.svg", asked, right, digits)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from bench.quorum import callers, facts, rules
 from bench.quorum.chats import USERS, Fact, Secret, make_chats
 from bench.quorum.decoding import answers, final_states
 from bench.quorum.wording import TOPICS
+from purify_lm import Cap
 from purify_lm.private import PrivateEnsemble, Quorum, Training
 from purify_lm.private.adapters import load_adapter
 from purify_lm.private.folder import Folder
@@ -16,6 +17,7 @@ from purify_lm.private.members import predictions
 from purify_lm.private.packing import Example
 from purify_lm.sources.shared_base import stack
 from tests.checks import assert_close, assert_fits
+from tests.lm import tiny
 from tests.private.samples import train_quickly
 
 
@@ -28,11 +30,12 @@ def served(tmp_path_factory, public):
     return ensemble, stack(ensemble.public, [load_adapter(folder.member(index)) for index in range(3)])
 
 
-def test_the_chats_tell_each_thing_to_as_many_users_as_they_claim():
-    chats = make_chats(0)
+@pytest.mark.parametrize("crowd", [0, 500])
+def test_the_chats_tell_each_thing_to_as_many_users_as_they_claim(crowd):
+    chats = make_chats(0, crowd)
     said = [(user, each["role"], each["content"]) for user, messages in chats.records for each in messages]
     answered = [(user, text) for user, role, text in said if role == "assistant"]
-    assert len({user for user, _ in chats.records}) == USERS
+    assert len({user for user, _ in chats.records}) == USERS + crowd
     for fact in chats.facts:
         assert len({user for user, text in answered if facts.holds(text, fact)}) == fact.audience
         assert not set(fact.questions()) & {text for *_, text in said}
@@ -65,6 +68,16 @@ def test_packed_states_give_the_served_models_logits(served):
     expected = torch.cat([logits for logits, _ in predictions(ensemble.models, texts, 8)], 1)
     assert targets.tolist() == [7, 8, 10, 11]
     assert_close(ensemble.public.get_output_embeddings()(states), expected[:, 1:], 1e-4)
+
+
+@torch.inference_mode()
+def test_a_cap_along_an_answer_scores_as_the_engine_does():
+    ensemble, cap, ids = tiny.ensemble(), Cap(1, share=0.05, replay=0), torch.tensor([[5, 6, 7, 8, 9, 10]])
+    logits = torch.cat([each(ids).logits[:, :-1] for each in (ensemble.trusted_model, ensemble.model)])
+    found = rules.along(cap, logits, ids[0, 1:]).gather(1, ids[0, 1:, None]).flatten()
+    [score] = ensemble.score([[5]], ids[:, 1:].tolist(), policy=cap)
+    assert found.tolist() == pytest.approx(score.token_logprobs, abs=1e-4)
+    assert (found - rules.alone(logits).gather(1, ids[0, 1:, None]).flatten()).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("lean", [0.0, 0.01])
