@@ -28,19 +28,9 @@ PAIRS = {
     "gpt2": ("openai-community/gpt2", "distilbert/distilgpt2"),
     "pythia": ("EleutherAI/pythia-410m", "EleutherAI/pythia-70m"),
 }
-# Each cap starts full, whatever the prompt, or else empty. Replay gives a balance between the two.
-FULL, EMPTY = "replay=0", "initial=0"
-PEERS = [
-    *("mix:0.6", "mix:0.2", "budget:0.5", "budget:0.1", "fuse", "tokenswap"),
-    *(f"cap:5,0.5,{FULL}", f"cap:2,0.1,{FULL}"),
-]
-GRID = [
-    *(f"cap:{burst},share={share},{FULL}" for burst in (2, 3, 5, 10) for share in (0.1, 0.2, 0.3, 0.4)),
-    *(f"cap:{burst},share={share},alpha=0.8,{FULL}" for burst in (2, 3, 5) for share in (0.2, 0.3)),
-    *(f"cap:{burst},share={share},{EMPTY}" for burst in (5, 10) for share in (0.2, 0.3)),
-    *(f"cap:{burst},share={share},alpha=0.8,{EMPTY}" for burst in (3, 5, 10) for share in (0.1, 0.2)),
-]
-DOCUMENTED = [f"cap:3,share=0.2,{FULL}", f"cap:10,share=0.2,{EMPTY}"]
+PEERS = ["mix:0.6", "mix:0.2", "budget:0.5", "budget:0.1", "fuse", "tokenswap", "cap:5,0.5", "cap:2,0.1"]
+GRID = [f"cap:{burst},share={share}" for burst in (3, 5, 10) for share in (0.2, 0.3, 0.4)]
+DOCUMENTED = ["cap:3,share=0.2", "cap:10,share=0.2,initial=0"]
 PROMPT, STORIES, PARAGRAPHS = 12, 120, 30
 PRICE = 0.02  # The added perplexity that is aimed at.
 
