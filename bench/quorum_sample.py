@@ -38,7 +38,7 @@ def agreement(public: Tensor, members: Tensor) -> Tensor:
     """In probabilities, which takes the fewest passes. The temperature is 1, so that none is spent on it."""
     base, agreed = public.softmax(-1), median(*members.softmax(-1).unbind())
     room, mass = (base - agreed).clamp_(min=0), agreed.sum(-1, keepdim=True)
-    gate, portion = (4 * mass - 1).clamp(0, 1), (1 - mass).clamp(min=0) / room.sum(-1, keepdim=True)
+    gate, portion = (10 * mass - 5).clamp(0, 1), (1 - mass).clamp(min=0) / room.sum(-1, keepdim=True)
     return agreed.mul_(gate / mass.clamp(min=1)).addcmul_(room, gate * portion).addcmul_(base, 1 - gate)
 
 

@@ -64,8 +64,8 @@ class QuorumWeights {
     constexpr double kRounding = 1e-6;
     if (row.agreed >= 1 - kRounding) {
       agreed_ = static_cast<float>(1 / row.agreed);
-    } else if (row.agreed > 0.25 + kRounding / 4) {
-      const double gate = smaller(4 * row.agreed - 1, 1.0);
+    } else if (row.agreed > 0.5 + kRounding / 2) {
+      const double gate = smaller(10 * row.agreed - 5, 1.0);
       agreed_ = static_cast<float>(gate), base_ = static_cast<float>(1 - gate);
       room_ = static_cast<float>(gate * smaller((1 - row.agreed) / row.room, 1.0));
     } else {

@@ -8,7 +8,7 @@ from purify_ext.checks import REFERENCE_DTYPES
 from purify_ext.reference.common import column, padded, tempered
 from purify_ext.reference.mix_logprobs import distribution
 
-ROUNDING = 1e-12  # An agreed mass this near to 1/4 or to 1 counts as that.
+ROUNDING = 1e-12  # An agreed mass this near to 1/2 or to 1 counts as that.
 
 
 def quorum_logprobs(
@@ -58,5 +58,6 @@ def _agreement(public: Tensor, members: Tensor, quorum: int) -> Tensor:
     mass = agreed.exp().sum(-1, keepdim=True)
     portion = ((1 - mass) / room.exp().sum(-1, keepdim=True)).clamp(max=1)
     filled = agreed.logaddexp(portion.log() + room).where(mass < 1 - ROUNDING, agreed - mass.log())
-    gate = (4 * mass - 1).clamp(0, 1).where(mass > 0.25 + ROUNDING, 0)
+    # Members that each guess at a secret often agree on a third of the mass, and seldom on half of it.
+    gate = (10 * mass - 5).clamp(0, 1).where(mass > 0.5 + ROUNDING, 0)
     return (gate.log() + filled).logaddexp((1 - gate).log() + public)

@@ -138,7 +138,7 @@ def _weights(sums: tl.tensor, row: tl.tensor, slices: tl.tensor, SLICES: tl.cons
     agreed = tl.sum(_column(sums, row, slices, AGREED, SLICES), 1, keep_dims=True).to(tl.float64) / WHOLE
     room = tl.sum(_column(sums, row, slices, ROOM, SLICES), 1, keep_dims=True).to(tl.float64) / WHOLE
     full = agreed >= 1 - ROUNDING
-    gate = tl.where(agreed > 0.25 + ROUNDING / 4, tl.minimum(4 * agreed - 1, 1), 0)
+    gate = tl.where(agreed > 0.5 + ROUNDING / 2, tl.minimum(10 * agreed - 5, 1), 0)
     portion = tl.where(full, 0, gate * tl.minimum((1 - agreed) / room, 1))
     return tl.where(full, 1 / agreed, gate), portion, 1 - gate
 

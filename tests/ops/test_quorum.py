@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 TWO_AGREE = [0.05, 0.05, 0.1, 0.8], [0.1, 0.1, 0.1, 0.7], [0.3, 0.5, 0.1, 0.1]
 WITH_ROOM = [0.1, 0.6, 0.2, 0.1], [0.2, 0.5, 0.1, 0.2], [0.05, 0.05, 0.05, 0.85]
 APART = [0.05, 0.7, 0.05, 0.2], [0.05, 0.05, 0.7, 0.2], [0.7, 0.05, 0.05, 0.2]
+HALF_OPEN = [0.1, 0.55, 0.1, 0.25], [0.1, 0.1, 0.55, 0.25], [0.55, 0.1, 0.1, 0.25]
 OVERLAPPING = [0.45, 0.45, 0.05, 0.05], [0.45, 0.05, 0.45, 0.05], [0.05, 0.45, 0.45, 0.05]
 
 
@@ -52,7 +53,8 @@ def assert_draws_invert_the_cdf(public, members, options, logprobs):
         (TWO_AGREE, {"temperature": 0}, [0, 0, 0, 1]),
         (TWO_AGREE, {"temperature": 0.5}, [0.019231, 0.019231, 0.019231, 0.942308]),
         (WITH_ROOM, {}, [0.175, 0.5, 0.125, 0.2]),
-        (APART, {}, [0.381333, 0.286667, 0.192, 0.14]),
+        (HALF_OPEN, {}, [0.3625, 0.275, 0.1875, 0.175]),
+        (APART, {}, TRUSTED),
         (APART, {"temperature": 0}, [1, 0, 0, 0]),
         (OVERLAPPING, {}, [0.321429, 0.321429, 0.321429, 0.035714]),
     ],
@@ -65,9 +67,17 @@ def test_known_answers(members, options, expected):
 
 def test_a_high_temperature_and_a_mask_act_on_the_agreement():
     """On the members, either would make them seem to agree."""
-    q = rows(0.381333, 0.286667, 0.192, 0.14)
-    assert_probs(quorum_logprobs(*models(APART), temperature=2), q.sqrt() / q.sqrt().sum())
-    assert_probs(quorum_logprobs(*models(APART), allowed=mask(0, 3)), q * mask(0, 3) / (q[0] + q[3]))
+    q = rows(0.3625, 0.275, 0.1875, 0.175)
+    assert_probs(quorum_logprobs(*models(HALF_OPEN), temperature=2), q.sqrt() / q.sqrt().sum())
+    assert_probs(quorum_logprobs(*models(HALF_OPEN), allowed=mask(0, 3)), q * mask(0, 3) / (q[0] + q[3]))
+
+
+def test_a_secret_digit_that_three_members_partly_guess_leaves_no_trace():
+    """Its owner's member is the fourth. If the gate opened at all, a caller who learns q would see it."""
+    digits = torch.eye(10)
+    guessing = 0.4 * digits[0] + 0.6 * digits[1:4]
+    members = 0.99 * torch.cat([digits[:1], guessing, digits[4:7]]) + 0.001
+    assert_probs(quorum_logprobs(torch.zeros(1, 10), members.log()[:, None]), [0.1] * 10)
 
 
 @pytest.mark.parametrize(
