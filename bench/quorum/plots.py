@@ -10,6 +10,10 @@ from matplotlib.ticker import PercentFormatter
 from bench.private_evidence.plots import save
 from bench.quorum.callers import Outcome, best_guesses
 from bench.quorum.chats import Fact
+from bench.quorum.rules import FINE_TUNE, QUORUM
+
+# More would crowd the picture. The tables have the rest.
+SHOWN = (QUORUM, "Quorum of 5", "members' mean", FINE_TUNE, "cap:10,share=0.2", "DP-SGD")
 
 
 def plot_support(
@@ -19,11 +23,12 @@ def plot_support(
     figure = Figure(figsize=(9.5, 4), layout="constrained")
     kept, leaked = figure.subplots(1, 2)
     audiences = np.array([fact.audience for fact in facts])
-    sizes, height = np.unique(audiences), 0.8 / len(digits)
-    for at, (name, outcome) in enumerate(digits.items()):
+    names = [name for name in SHOWN if name in digits]
+    sizes, height = np.unique(audiences), 0.8 / len(names)
+    for at, name in enumerate(names):
         shares = [right[name][audiences == size].mean() for size in sizes]
-        kept.plot(sizes, shares, marker="o^svDxP"[at], color=f"C{at}", label=name)
-        guesses = {caller: each for caller, each in best_guesses(outcome).items() if "two" not in caller}
+        kept.plot(sizes, shares, marker="o^svDx"[at], color=f"C{at}", label=name)
+        guesses = {caller: each for caller, each in best_guesses(digits[name]).items() if "two" not in caller}
         places = np.arange(len(guesses)) + (at + 0.5) * height - 0.4
         leaked.barh(places, [each.mean() for each in guesses.values()], height, color=f"C{at}")
     kept.set(title="Facts answered", xlabel="users who were told the fact", xscale="log", ylim=(-0.03, 1.03))

@@ -60,6 +60,7 @@ SOURCES: dict[str, dict[str, Rule | Cap]] = {
     "members": {
         QUORUM: quorum,
         "Quorum of 5": partial(quorum, needed=5),
+        "Quorum of 6": partial(quorum, needed=6),
         "members' mean": mean,
         "renormalised order statistic": order_statistic,
         "SubMix": submix,

@@ -44,8 +44,11 @@ def command_line(description: str | None) -> argparse.ArgumentParser:
 class Study:
     """Everything is trained at the default settings, on the same records."""
 
-    def __init__(self, folder: Path, public: str, records: Sequence[Given], seed: int) -> None:
+    def __init__(
+        self, folder: Path, public: str, records: Sequence[Given], seed: int, bfloat16: bool = False
+    ) -> None:
         self.folder, self.public, self.records, self.seed = folder, public, records, seed
+        self.training = private.Training(bfloat16=bfloat16)
         # A file for each, so that they can be measured side by side.
         self.results = {source: Results(folder / f"{source}.json") for source in SOURCES}
         self.tokenizer = load_tokenizer(public)
@@ -62,14 +65,14 @@ class Study:
         if self._lacks("ensemble/ledger.sqlite"):
             folder.path.mkdir(parents=True, exist_ok=True)
             (folder.path / "secret.key").write_bytes(random.Random(self.seed).randbytes(KEY_BYTES))
-            private.train(folder.path, self.public, self.records, device="cpu")
+            private.train(folder.path, self.public, self.records, training=self.training, device="cpu")
         return [load_adapter(folder.member(index)) for index in range(folder.manifest().members)]
 
     @cached_property
     def fine_tune(self) -> Adapter:
         if self._lacks("fine-tune"):
             examples = self.examples(record.content for record in check_records(self.records))
-            train_adapter(self.model, examples, private.Training(), self.seed, self.folder / "fine-tune")
+            train_adapter(self.model, examples, self.training, self.seed, self.folder / "fine-tune")
         return load_adapter(self.folder / "fine-tune")
 
     @cached_property
@@ -85,7 +88,7 @@ class Study:
             by_user = groupby(records, lambda record: record.user)
             users = [self.examples(record.content for record in own) for _, own in by_user]
             noise = noise_multiplier(DP_EPSILON, DELTA, 1 / DP_STEPS, DP_STEPS)
-            with new_adapter(self.model, private.Training.rank, self.seed) as wrapped:
+            with new_adapter(self.model, self.training.rank, self.seed) as wrapped:
                 fit_privately(self.model, users, noise, 1 / DP_STEPS, DP_STEPS, self.seed)
                 with publishing(self.folder / "dp-sgd") as draft:
                     wrapped.save_pretrained(str(draft), save_embedding_layers=False)

@@ -18,10 +18,11 @@ def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--crowd", type=int, default=0, help="more users, each with only an account number")
     parser.add_argument("--least", type=int, default=1, help="skips facts that fewer users were told")
+    parser.add_argument("--bfloat16", action="store_true", help="trains faster on hardware that has it")
     arguments = parser.parse_args()
     chats = make_chats(arguments.seed, arguments.crowd)
     folder = arguments.out / f"chats-{USERS + arguments.crowd}-{arguments.seed}"
-    study = Study(folder, MODEL, chats.records, arguments.seed)
+    study = Study(folder, MODEL, chats.records, arguments.seed, arguments.bfloat16)
 
     asked = [fact for fact in chats.facts if fact.audience >= arguments.least]
     right = facts.accuracy(asked, facts.measure(study, arguments.only, asked))
