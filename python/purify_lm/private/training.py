@@ -37,8 +37,8 @@ class Training:
 
     Attributes:
         epochs: by default from 1 to 5, and more the more that the examples repeat each other's phrases.
-        learning_rate: AdamW's peak rate. By default it is 0.003, falls with the square root of the steps
-            after the first 36, and comes with less momentum than usual.
+        learning_rate: AdamW's peak rate. By default it is 0.003 for a run of up to 36 steps, and less for a
+            longer one. The default also comes with less momentum than usual.
         batch_size: rows of `sequence_length` tokens in a step. By default a step grows with the square root
             of the data, so that a small part still gets enough steps.
         sequence_length: longer examples are cut into pieces of this many tokens.
