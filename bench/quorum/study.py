@@ -93,7 +93,7 @@ class Study:
                 with publishing(self.folder / "dp-sgd") as draft:
                     wrapped.save_pretrained(str(draft), save_embedding_layers=False)
         scaled = [strengthened(load_adapter(self.folder / "dp-sgd"), each) for each in DP_STRENGTHS]
-        losses = self.results["dp_sgd"].get("strengths", lambda: self._losses(scaled))
+        losses: list[float] = self.results["dp_sgd"].get("strengths", lambda: self._losses(scaled))
         return scaled[losses.index(min(losses))]
 
     def predictions(

@@ -82,9 +82,9 @@ def train_adapter(
     """
     with new_adapter(model, training.rank, seed, training.layers) as wrapped:
         fit(model, documents, training, seed, on_step)
-        for name, weight in wrapped.named_parameters():
+        for name, parameter in wrapped.named_parameters():
             if ".lora_B." in name:
-                weight.detach().mul_(strength)
+                parameter.detach().mul_(strength)
         weights = [weight.detach() for weight in wrapped.parameters() if weight.requires_grad]
         finite = all(weight.isfinite().all() for weight in weights)
         if not finite:
