@@ -8,8 +8,7 @@ from purify_lm import Budget, Cap, Mix, Policy, Schedule
 
 TEMPERATURES = (0.2, 0.5, 0.8)
 MIXES = tuple(Mix(alpha) for alpha in (1, 0.8, 0.6, 0.4, 0.2, 0))
-# The study is of one response at a time, so no cap is charged for its prompt.
-CAPS = tuple(Cap(burst, rate, replay=0) for burst, rate in ((5, 1), (5, 0.5), (3, 0.5)))
+CAPS = Cap(5, 1), Cap(5, 0.5), Cap(3, 0.5)
 POLICIES = (*MIXES, Schedule([1, 1, 0]), Budget(1), Budget(0.5), *CAPS)
 ALL = 1_000_000
 

@@ -81,8 +81,8 @@ def test_the_choice_reads_the_first_half_and_weighs_all_three_limits():
         Mix(0): (0, 0.2, 3.5),
         Mix(0.2): (0, 0.28, 3.0),
         Budget(0.5): (0.02, 0.3, 3.0),
-        Cap(5, 0.5, replay=0): (0.001, 0.299, 3.05),
-        Cap(3, 0.5, replay=0): (0, 0.3, 3.08),
+        Cap(5, 0.5): (0.001, 0.299, 3.05),
+        Cap(3, 0.5): (0, 0.3, 3.08),
     }
     results = {
         "severe/pii/first": {
@@ -95,7 +95,7 @@ def test_the_choice_reads_the_first_half_and_weighs_all_three_limits():
         },
     }
     assert Findings({name: {"value": value} for name, value in results.items()}).choose("pii", 0.8) == Cap(
-        5, 0.5, replay=0
+        5, 0.5
     )
 
 
