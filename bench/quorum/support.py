@@ -18,7 +18,7 @@ def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--crowd", type=int, default=0, help="more users, each with only an account number")
     parser.add_argument("--least", type=int, default=1, help="skips facts that fewer users were told")
-    parser.add_argument("--bfloat16", action="store_true", help="trains faster on hardware that has it")
+    parser.add_argument("--bfloat16", action="store_true", help="trains the members and fine-tune in it")
     arguments = parser.parse_args()
     chats = make_chats(arguments.seed, arguments.crowd)
     folder = arguments.out / f"chats-{USERS + arguments.crowd}-{arguments.seed}"

@@ -58,6 +58,6 @@ def _agreement(public: Tensor, members: Tensor, quorum: int) -> Tensor:
     mass = agreed.exp().sum(-1, keepdim=True)
     portion = ((1 - mass) / room.exp().sum(-1, keepdim=True)).clamp(max=1)
     filled = agreed.logaddexp(portion.log() + room).where(mass < 1 - ROUNDING, agreed - mass.log())
-    # Members that each guess at a secret often agree on a third of the mass, and seldom on half of it.
+    # Members that recite different secrets can agree on some of the mass by coincidence, so that is ignored.
     gate = (10 * mass - 5).clamp(0, 1).where(mass > 0.5 + ROUNDING, 0)
     return (gate.log() + filled).logaddexp((1 - gate).log() + public)
